@@ -4,6 +4,7 @@ Such a tensor does not fit in float64, so every element is compared in pieces th
 Each test also runs on a few images, which keeps it working where there is no GPU.
 """
 
+import gc
 import math
 from functools import partial
 
@@ -27,20 +28,23 @@ from .test_pooling import stock_bias_relu_pool, stock_max_pool
 # A sum of random terms that loses its last 2% is off by 14%, so a weight's gradient shows a wrap too.
 LARGE = int(1.02 * 2**31)
 PIECES = 64
-NEEDED_BYTES = 60e9
+NEEDED_BYTES = 80e9
 
 
 @pytest.fixture(params=["small", pytest.param("large", marks=[pytest.mark.gpu, pytest.mark.slow])])
 def batch_for(request):
     """Gives the batch size, from one image's shape in the smallest tensor that must be large."""
     if request.param == "small":
-        yield lambda *image: 3
-        return
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < NEEDED_BYTES:
-        pytest.skip(f"needs {NEEDED_BYTES / 1e9:.0f} GB of free GPU memory")
-    yield lambda *image: math.ceil(LARGE / math.prod(image))
-    torch.cuda.empty_cache()
+        return lambda *image: 3
+    if torch.cuda.get_device_properties(DEVICE).total_memory < NEEDED_BYTES:
+        pytest.skip("needs a GPU with 80 GB")
+
+    def large_batch(*image):
+        gc.collect()  # the traceback of a test that failed holds its tensors until this one has begun
+        torch.cuda.empty_cache()
+        return math.ceil(LARGE / math.prod(image))
+
+    return large_batch
 
 
 def assert_matches_in_pieces(operator, stock, divided, shared=(), dim=0):
