@@ -21,6 +21,10 @@ def weights(*shape: int) -> Tensor:
     return torch.randn(shape, device=DEVICE, dtype=DTYPE).float().requires_grad_()
 
 
+def exactly(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.detach().double().requires_grad_() for tensor in tensors]
+
+
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     assert actual.shape == expected.shape
     return float((actual.detach().double() - expected.detach()).norm() / expected.detach().norm())
@@ -32,7 +36,7 @@ def channels_first(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def assert_matches(operator: Callable[..., Tensor], stock: Callable[..., Tensor], *inputs: Tensor) -> None:
-    exact_inputs = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    exact_inputs = exactly(*inputs)
     actual, expected = operator(*inputs), stock(*exact_inputs)
     assert relative_error(actual, expected) < TOLERANCE
     upstream = torch.randn_like(actual)

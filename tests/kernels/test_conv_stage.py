@@ -9,7 +9,7 @@ from kernels.conv_relu_pool import conv_relu_pool
 from kernels.conv_stage import HOPPER, cudnn_stage, tiled_stage
 from kernels.conv_weight_gradient import conv_weight_gradient
 
-from .float64 import DEVICE, DTYPE, ON_GPU, TOLERANCE, activations, relative_error, weights
+from .float64 import DEVICE, DTYPE, ON_GPU, TOLERANCE, activations, exactly, relative_error, weights
 
 pytestmark = pytest.mark.skipif(
     ON_GPU and torch.cuda.get_device_capability() != HOPPER, reason="the tiled kernels are Hopper's"
@@ -24,10 +24,6 @@ def exact_conv(x, weight, bias=None):
 
 def exact_pool(x):
     return torch.max_pool2d(x.movedim(-1, 1), 2).movedim(1, -1)
-
-
-def exactly(*tensors):
-    return [tensor.detach().double().requires_grad_() for tensor in tensors]
 
 
 @pytest.mark.parametrize(("shape", "outputs"), LAYERS)

@@ -21,7 +21,7 @@ from kernels.linear import linear, linear_with_shortcut
 from kernels.max_pool import max_pool
 from kernels.patches import patch_conv
 
-from .float64 import DEVICE, DTYPE, TOLERANCE, activations, channels_first, relative_error, weights
+from .float64 import DEVICE, DTYPE, TOLERANCE, activations, channels_first, exactly, relative_error, weights
 from .test_convolutions import stock_conv_relu
 from .test_pooling import stock_bias_relu_pool, stock_max_pool
 
@@ -52,7 +52,7 @@ def assert_matches_in_pieces(operator, stock, divided, shared=(), dim=0):
     actual = operator(*divided, *shared)
     upstream = torch.randn_like(actual)
     actual.backward(upstream)
-    exact_shared = [tensor.detach().double().requires_grad_() for tensor in shared]
+    exact_shared = exactly(*shared)
 
     def cut(tensor):
         return tensor.detach().chunk(PIECES, dim)
