@@ -75,15 +75,32 @@ def test_vgg(size: tuple[int, int]) -> None:
     assert_same_function("vgg16", model, (3, 3, *size))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("training", [True, False])
-def test_resnext(training: bool) -> None:
+def small_resnext() -> nn.Module:
     model = resnet.ResNet(resnet.Bottleneck, [2, 1, 1, 1], groups=2, width_per_group=8)
     model.layer3, model.layer4, model.fc = nn.Sequential(), nn.Sequential(), nn.Linear(512, 10)
     for name, buffer in model.named_buffers():
         if name.endswith("running_mean"):
             buffer.normal_(std=0.05)
-    assert_same_function("resnext101-cifar10", model.train(training), (4, 3, 12, 8))
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("training", [True, False])
+def test_resnext(training: bool) -> None:
+    assert_same_function("resnext101-cifar10", small_resnext().train(training), (4, 3, 12, 8))
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_resnext_validates_with_the_present_weights_and_statistics() -> None:
+    model, x = small_resnext().to(DEVICE).eval(), torch.randn(4, 3, 12, 8, device=DEVICE)
+    fused = fuse("resnext101-cifar10", model)
+    for _ in range(2):
+        for tensor in filter(torch.is_floating_point, model.state_dict().values()):
+            tensor *= 0.5 + torch.rand_like(tensor)
+        expected = copy.deepcopy(model).double()(x.double())
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU):
+            assert relative_error(fused(x), expected) < max(3 * relative_error(model(x), expected), 1e-4)
 
 
 def assert_same_losses(model: nn.Module, fused: nn.Module, tokens: Tensor) -> None:

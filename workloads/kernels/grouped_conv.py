@@ -44,8 +44,8 @@ def _sources(position, source_size, stride, TRANSPOSED: tl.constexpr):
 
 @triton.jit(do_not_specialize=SIZES)
 def _convolve_kernel(
-    x, weight, out, sums, before, statistics, N, H, W, OH, OW, stride, C, GROUP: tl.constexpr, TRANSPOSED: tl.constexpr,
-    IMAGES: tl.constexpr, CHANNELS: tl.constexpr,
+    x, weight, out, sums, before, statistics, affine, N, H, W, OH, OW, stride, C, GROUP: tl.constexpr,
+    TRANSPOSED: tl.constexpr, IMAGES: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
     channels = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
     oh, ow = tl.program_id(1) // OW, tl.program_id(1) % OW
@@ -71,7 +71,7 @@ def _convolve_kernel(
         values = tl.load(x + (h * W + w) * C, mask, other=0.0)
         total = tl.dot(values, tl.load(weight + tap * GROUP, same_group, other=0.0).to(values.dtype), total)
     offsets = (images * OH * OW + tl.program_id(1)) * C + channels
-    store_and_sum(total, out, offsets, mask, channels, C, sums, before, statistics)
+    store_and_sum(total, out, offsets, mask, channels, C, sums, before, statistics, affine)
 
 
 @triton.jit
@@ -115,7 +115,7 @@ def _whole_2x2(C, GROUP: tl.constexpr):
 
 @triton.jit
 def _convolve_2x2_kernel(
-    x, weight, out, sums, before, statistics, N, C, GROUP: tl.constexpr, TRANSPOSED: tl.constexpr,
+    x, weight, out, sums, before, statistics, affine, N, C, GROUP: tl.constexpr, TRANSPOSED: tl.constexpr,
     IMAGES: tl.constexpr,
 ):  # fmt: skip
     """Every pixel reaches every other, so a group is one dense product that reads its input once."""
@@ -129,7 +129,7 @@ def _convolve_2x2_kernel(
     offsets, mask = images * 4 * C + offsets[None, :], images < N
     # Transposed, so that each thread holds few channels to sum.
     total = tl.dot(factor.T if TRANSPOSED else factor, tl.load(x + offsets, mask, other=0.0).T).T
-    store_and_sum(total, out, offsets, mask, channels, C, sums, before, statistics)
+    store_and_sum(total, out, offsets, mask, channels, C, sums, before, statistics, affine)
 
 
 @triton.jit

@@ -18,11 +18,15 @@ PASS = Tile(rows=16, columns=128, warps=4)
 
 
 class Sums(NamedTuple):
-    """What a convolution is to sum: its output and the squares, or, with `before`, what `gradient_terms` gives."""
+    """What a convolution is to sum: its output and the squares, or, with `before`, what `gradient_terms` gives.
+
+    Validation needs no sums. With `affine`, the output is scaled and shifted, and passes a ReLU.
+    """
 
     sums: Tensor | None
     before: Tensor | None = None
     statistics: Tensor | None = None
+    affine: Tensor | None = None
 
 
 NO_SUMS = Sums(None)
@@ -53,14 +57,29 @@ def gradient_terms(grad, before, after, statistics, channels, C):
 
 
 @triton.jit
-def store_and_sum(value, out, offsets, mask, channels, C, sums, before, statistics):
-    """For a tile that is zero outside `mask`."""
+def scaled_and_shifted(value, affine, channels, C):
+    pair = affine + 2 * channels
+    return value * tl.load(pair, channels < C, other=0.0) + tl.load(pair + 1, channels < C, other=0.0)
+
+
+@triton.jit
+def store_for_sums(value, out, offsets, mask, channels, C, before, statistics, affine):
+    """Returns the terms of both sums, for a tile that is zero outside `mask`."""
+    if affine is not None:
+        value = scaled_and_shifted(value, affine, channels[None, :], C)
+        value = tl.where(value <= 0, 0.0, value)
     if before is None:
         second = value * value
     else:
         saved = tl.load(before + offsets, mask, other=0.0)
         value, second = gradient_terms(value, saved, None, statistics, channels[None, :], C)
     tl.store(out + offsets, value, mask)
+    return value, second
+
+
+@triton.jit
+def store_and_sum(value, out, offsets, mask, channels, C, sums, before, statistics, affine):
+    value, second = store_for_sums(value, out, offsets, mask, channels, C, before, statistics, affine)
     if sums is not None:
         add_sums(sums, tl.sum(value, 0), tl.sum(second, 0), channels, C)
 

@@ -1,11 +1,13 @@
 """torchvision's ResNeXt on Trainmark's kernels, for large batches of small images."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from kernels.batch_norm import batch_norm
+from kernels.conv_norm import affines, conv_norm
 from kernels.grouped_conv import grouped_conv
 from kernels.linear import linear, linear_with_shortcut
 from kernels.max_pool import max_pool
@@ -61,6 +63,8 @@ class FusedResNeXt(nn.Module):
         blocks = [*model.layer1, *model.layer2, *model.layer3, *model.layer4]
         if self.training and suits(x):
             x = _chain(x, blocks, normalise)
+        elif not torch.is_grad_enabled() and suits(x):
+            x = _validation_chain(x, blocks)
         else:
             for block in blocks:
                 x = _bottleneck(x, block, normalise)
@@ -84,13 +88,18 @@ def _shortcut(x: Tensor, block: Any, normalise: Normaliser) -> Tensor:
     return normalise(linear(x[:, :: block.stride, :: block.stride], conv.weight.flatten(1)), norm, relu=False)
 
 
+def _rounded_weights(convs: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:
+    rounded = [torch.empty_like(conv.weight, dtype=dtype) for conv in convs]
+    torch._foreach_copy_(rounded, [conv.weight.detach() for conv in convs])
+    return rounded
+
+
 def _chain(x: Tensor, blocks: list[Any], normalise: Normaliser) -> Tensor:
     """The same blocks, with each normalisation joined to the convolution after it, across blocks too."""
     norms = [norm for block in blocks for norm in (block.bn1, block.bn2, block.bn3)]
     first, *convs = [conv for block in blocks for conv in (block.conv1, block.conv2, block.conv3)]
-    # One launch rounds all the weights, and one zeroes all the sums.
-    rounded = [torch.empty_like(conv.weight, dtype=x.dtype) for conv in convs]
-    torch._foreach_copy_(rounded, [conv.weight.detach() for conv in convs])
+    rounded = _rounded_weights(convs, x.dtype)
+    # One launch zeroes all the sums.
     sizes = [4 * norm.num_features for norm in norms]
     sums = [part.view(2, 2, -1) for part in x.new_zeros(sum(sizes), dtype=torch.float32).split(sizes)]
 
@@ -104,6 +113,22 @@ def _chain(x: Tensor, blocks: list[Any], normalise: Normaliser) -> Tensor:
         normalise.record(norms[index], statistics)
         shortcut = activation if ends_block else shortcut
     return normalise(x, norms[-1], residual=_shortcut(shortcut, blocks[-1], normalise))
+
+
+def _validation_chain(x: Tensor, blocks: list[Any]) -> Tensor:
+    """The same blocks, with each normalisation joined to the convolution before it."""
+    convs, norms = (
+        [layer for block in blocks for layer in block.modules() if isinstance(layer, kind)]
+        for kind in (nn.Conv2d, nn.BatchNorm2d)
+    )
+    joined = dict(zip(convs, zip(_rounded_weights(convs, x.dtype), affines(norms), strict=True), strict=True))
+    for block in blocks:
+        shortcut = x
+        if block.downsample is not None:
+            shortcut = conv_norm(x, *joined[block.downsample[0]], block.stride, relu=False)
+        x = conv_norm(conv_norm(x, *joined[block.conv1]), *joined[block.conv2], block.stride)
+        x = conv_norm(x, *joined[block.conv3], residual=shortcut)
+    return x
 
 
 def fuse(model: nn.Module) -> nn.Module:
