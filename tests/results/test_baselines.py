@@ -9,8 +9,6 @@ from support import ROOT
 from trainmark.results.loading import load_all
 
 FILES = sorted((ROOT / "baselines").glob("*/*.json"))
-# docs/accepting.md says by how much.
-RAN_HOT = ROOT / "baselines/h100/integrity-reference.json"
 
 
 def assert_kept(stored, loaded):
@@ -28,5 +26,5 @@ def assert_kept(stored, loaded):
 def test_a_baseline_is_a_clean_gpu_run_and_opens_whole(file):
     (summary,) = load_all([file])
     assert (summary.status, summary.config["device"]) == ("ok", "cuda")
-    assert ["ran hot" in warning for warning in summary.warnings] == [True] * (file == RAN_HOT)
+    assert summary.warnings == []
     assert_kept(json.loads(file.read_text()), msgspec.to_builtins(summary))
