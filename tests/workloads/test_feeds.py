@@ -5,6 +5,7 @@ import pytest
 import torch
 from cifar10 import Pictures
 from feeds import DEVIATION, MEAN, NO_LABEL, DeviceFeed, LoaderFeed
+from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.transforms import functional
 
 both_feeds = pytest.mark.parametrize("kind", [LoaderFeed, DeviceFeed])
@@ -73,6 +74,23 @@ def test_the_device_gives_each_picture_its_own_crop_and_flip_at_every_step():
 
     assert drawn[0] != drawn[1]
     assert len({*drawn[0], *drawn[1]}) == len(choices)
+
+
+def test_a_shuffle_wakes_none_of_pytorchs_threads():
+    """An operator that writes a CPU tensor shares the work among them."""
+    written = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+            result = operator(*arguments, **keywords or {})
+            if not operator.is_view:
+                written.append(result.device.type)
+            return result
+
+    feed = make_feed(DeviceFeed, numbered_pictures(21), 4, ranks=2, device="meta")
+    with Watch():
+        feed.start_epoch(1)
+    assert set(written) == {"meta"}
 
 
 def test_a_device_batch_reads_nothing_back_to_the_host():

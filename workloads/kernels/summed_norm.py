@@ -63,8 +63,8 @@ def scaled_and_shifted(value, affine, channels, C):
 
 
 @triton.jit
-def store_for_sums(value, out, offsets, mask, channels, C, before, statistics, affine):
-    """Returns the terms of both sums, for a tile that is zero outside `mask`."""
+def store_and_sum(value, out, offsets, mask, channels, C, sums, before, statistics, affine):
+    """For a tile that is zero outside `mask`."""
     if affine is not None:
         value = scaled_and_shifted(value, affine, channels[None, :], C)
         value = tl.where(value <= 0, 0.0, value)
@@ -74,12 +74,6 @@ def store_for_sums(value, out, offsets, mask, channels, C, before, statistics, a
         saved = tl.load(before + offsets, mask, other=0.0)
         value, second = gradient_terms(value, saved, None, statistics, channels[None, :], C)
     tl.store(out + offsets, value, mask)
-    return value, second
-
-
-@triton.jit
-def store_and_sum(value, out, offsets, mask, channels, C, sums, before, statistics, affine):
-    value, second = store_for_sums(value, out, offsets, mask, channels, C, before, statistics, affine)
     if sums is not None:
         add_sums(sums, tl.sum(value, 0), tl.sum(second, 0), channels, C)
 

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from cifar10 import SIDE, Pictures
 from PIL import Image
@@ -19,8 +20,6 @@ MEAN, DEVIATION = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
 PADDING, WORKERS = 4, 2
 # The label that cross-entropy ignores.
 NO_LABEL = -100
-# More than a day's soak has epochs. The generator keeps 32 bits of a seed.
-SEEDS_A_RANK = 1_000_003
 
 Batch = tuple[Tensor, Tensor]
 
@@ -33,17 +32,16 @@ class Feed(ABC):
     ) -> None:
         self.run, self.batch_size = run, batch_size
         self._share, self._shares = (0, 1) if whole else (run.rank, run.world_size)
-        self._seed = run.options.seed + (run.rank * SEEDS_A_RANK if whole else 0)
+        self._seed = abs(run.options.seed), run.rank if whole else 0
         self.train, self.test = train, test[self._share :: self._shares]
         self.steps_per_epoch = math.ceil(len(train) / (batch_size * self._shares))
 
     def order(self, epoch: int) -> Tensor:
         """This rank's pictures, a row a step. The shuffle's first pictures come again to fill the last step."""
-        generator = torch.Generator().manual_seed(self._seed + epoch)
-        shuffled = torch.randperm(len(self.train), generator=generator)
-        places = torch.arange(self.steps_per_epoch * self._shares * self.batch_size)
-        shares = shuffled[places % len(shuffled)].view(self.steps_per_epoch, self._shares, -1)
-        return shares[:, self._share]
+        # In NumPy, because waking PyTorch's CPU threads can keep the card waiting for 30 ms, on the clock.
+        shuffled = np.random.default_rng([*self._seed, epoch]).permutation(len(self.train))
+        shares = np.resize(shuffled, (self.steps_per_epoch, self._shares, self.batch_size))
+        return torch.from_numpy(shares[:, self._share].copy())
 
     @abstractmethod
     def start_epoch(self, epoch: int) -> None: ...

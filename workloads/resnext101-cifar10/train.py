@@ -25,7 +25,7 @@ LEARNING_RATE, FULL_RATE_BATCH = 0.02, 1024
 # Not zero, which would leave the branches with no gradient to check.
 DAMPED_SCALE = 0.01
 # Raised when the kernels change speed, so that an older baseline cannot pass a slow card.
-FUSED_REVISION = 2
+FUSED_REVISION = 3
 _WAYS_OUT = "Name a whole copy of CIFAR-10 with --data, or train on random pictures with --synthetic."
 
 
