@@ -119,6 +119,17 @@ def test_a_steady_card_warms_up_for_little_over_a_second(measure):
     assert finish["seconds"] >= 4 and finish["metrics"]["timed_steps"] % 10 == 0
 
 
+def test_the_dips_of_a_card_at_its_power_limit_do_not_prolong_warm_up(measure):
+    _, finish = measure(lambda index: 0.022 if index // 10 % 3 == 2 else 0.02, steps_per_window=10)
+    assert 0.02 * finish["metrics"]["warmup_steps"] < 1.8 and finish["warnings"] == []
+
+
+@pytest.mark.parametrize("change", [-0.015, 0.015])
+def test_a_card_whose_speed_still_drifts_has_not_settled(measure, change):
+    _, finish = measure(lambda index: 0.02 * (1 + change) ** (min(index, 200) / 10), steps_per_window=10)
+    assert 200 <= finish["metrics"]["warmup_steps"] < 240
+
+
 @pytest.mark.parametrize(("busy_percent", "warned"), [(99, False), (None, False), (55, True)])
 def test_a_card_that_waits_for_the_host_says_so(measure, monkeypatch, busy_percent, warned):
     monkeypatch.setattr(

@@ -1,5 +1,6 @@
 """The only timing loop: warm up until step times settle, then time whole windows of steps."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -35,10 +36,12 @@ class Pace:
     settled_windows: int
     settled_within: float
     timed: float
+    # So many windows may lie between those that agree.
+    dips: int = 0
 
 
-# A card meets its power limit after about a second under load, and then finds its clocks.
-GPU = Pace(min_warmup=1.2, max_warmup=30, settled_windows=3, settled_within=0.02, timed=4)
+# A card meets its power limit after about a second under load. From then on its clock dips about once a second.
+GPU = Pace(min_warmup=1.2, max_warmup=30, settled_windows=3, settled_within=0.02, timed=4, dips=1)
 CPU = Pace(min_warmup=0, max_warmup=15, settled_windows=2, settled_within=0.10, timed=15)
 SMOKE = Pace(min_warmup=0, max_warmup=0, settled_windows=0, settled_within=0, timed=0)
 
@@ -209,10 +212,14 @@ class _Loop:
             self._window("warmup", min(steps, asked - done) if asked and asked > done else steps)
 
     def _settled(self, windows: list[Window]) -> bool:
-        if len(windows) < self.pace.settled_windows:
-            return False
-        times = [window.step_seconds for window in windows[len(windows) - self.pace.settled_windows :]]
-        return not times or max(times) <= min(times) * (1 + self.pace.settled_within)
+        pace, times = self.pace, [window.step_seconds for window in windows]
+        if not (pace.settled_windows and times):
+            return not pace.settled_windows
+        *earlier, last = times[-pace.settled_windows - pace.dips :]
+        return any(
+            max(last, *others) <= min(last, *others) * (1 + pace.settled_within)
+            for others in itertools.combinations(earlier, pace.settled_windows - 1)
+        )
 
     def time(self) -> None:
         options, epochs = self.run.options, self.work.epochs
