@@ -51,13 +51,30 @@ def test_repeats_start_together_and_still_take_turns(tmp_path, monkeypatch):
     assert sorted(file.name for file in results[0].folder.iterdir()) == ["run.log", "summary.json"]
 
 
+def assert_none_waits(result):
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            assert result.id.encode() not in (process / "environ").read_bytes()
+
+
+@pytest.mark.parametrize("wanted", [3, 4])
+def test_a_spare_repeat_waits_and_leaves_no_trace_if_it_is_not_wanted(tmp_path, monkeypatch, wanted):
+    (result,) = sleepers(tmp_path, monkeypatch, NOTE)
+    monkeypatch.setattr(type(result.plan), "repeats", None)
+    monkeypatch.setattr("trainmark.run.result.needs_another_repeat", lambda rates: len(rates) < wanted)
+    (summary,) = fan_out.fan_out([result])
+    assert (summary.status, len(summary.repeats)) == ("ok", wanted)
+    steps = steps_of(result)
+    assert len({pid for pid, _, _ in steps}) == wanted
+    assert max(at - age for _, age, at in steps) < min(at for pid, _, at in steps if pid != steps[0][0])
+    assert_none_waits(result)
+
+
 def test_a_failure_leaves_no_repeat_waiting(tmp_path, monkeypatch):
     (result,) = sleepers(tmp_path, monkeypatch, "1 / 0")
     (summary,) = fan_out.fan_out([result])
     assert (summary.failure.code, len(summary.repeats)) == ("crashed", 1)
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            assert result.id.encode() not in (process / "environ").read_bytes()
+    assert_none_waits(result)
 
 
 @pytest.mark.parametrize(

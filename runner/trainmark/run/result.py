@@ -88,12 +88,12 @@ class Result:
             self._save()
 
     def start_early(self, most: int) -> None:
-        """Start so many of the repeats that are sure to be wanted. Each then waits for `run_repeat`."""
+        """Start so many of the repeats, with one to spare for a wide interval. Each then waits for `run_repeat`."""
         if self.has_begun or not most:
             return
         with contextlib.suppress(TrainmarkError):  # `run_repeat` meets it again, and records it
             self._site = self._prepare()
-            for index in range(min(most, self.plan.repeats or MIN_REPEATS)):
+            for index in range(min(most, self.plan.repeats or MIN_REPEATS + 1)):
                 launch, gate = self._compose(self._site, index), f".turn-{self.id}-{index}"
                 variables = launch.environment | {"TRAINMARK_GATE": f"{launch.folder}/{gate}"}
                 process = self.plan.backend.process(replace(launch, environment=variables))
