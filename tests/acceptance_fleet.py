@@ -47,6 +47,7 @@ SOUND_PORT = PortHealth("", 0, None, None, None, "InfiniBand", "ACTIVE", "LinkUp
 DOWN = {"state": "DOWN", "physical_state": "Polling", "gbit_s": 10.0}
 CONFIGS = {
     "vgg16": {"mode": "tuned", "precision": "bf16", "batch_size": 128},
+    "llama": {"mode": "tuned", "precision": "bf16", "batch_size": 1, "size": "8-layer"},
     "integrity": {"mode": "reference", "precision": "bf16+fp16+tf32", "batch_size": 32},
 }
 # The card and the port on which a node's fault is planted.
@@ -141,6 +142,7 @@ class Machine:
             "host": self.host,
             "hosts": [self.host],
             "driver": self.planted["driver"] or "580.65.06",
+            "torch": self.planted["torch"] or "2.11.0+cu130",
         }
         gpus = [rank.gpu for rank in ranks if rank.gpu]
         environment |= {"gpu_names": [gpu.name for gpu in gpus], "gpu_uuids": [gpu.uuid for gpu in gpus]}
@@ -195,7 +197,14 @@ class Machine:
                 self.rank(card, health=health, step_time_s=1 / self.speeds[card] / self.noise.gauss(1, 0.02))
             )
         slowest = max(rank.step_time_s for rank in ranks)
-        return self.run("integrity", usual * len(ranks) / slowest, "TFLOP/s", ranks, {"step_time_s": slowest})
+        return self.run(
+            "integrity",
+            usual * len(ranks) / slowest,
+            "TFLOP/s",
+            ranks,
+            {"step_time_s": slowest},
+            **self.planted["integrity config"],
+        )
 
     def bandwidth(self):
         copies = []

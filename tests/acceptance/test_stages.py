@@ -11,6 +11,7 @@ from click.testing import CliRunner
 from msgspec import Struct
 
 from acceptance_fleet import FAULTS, PORT, Machine, shipped_rate
+from trainmark.acceptance.spec import unit_of
 from trainmark.backends.base import NEVER_STARTED, Backend, ExitState, Host
 from trainmark.backends.table import BACKENDS, open_backend
 from trainmark.cli import main
@@ -59,12 +60,14 @@ class SimulatedProcess:
         if self.workload == "allreduce":
             between = min(machine.network(self.adapter) for machine in self.machines)
             return first.run("allreduce", between if len(self.machines) > 1 else 475, "GB/s", ranks)
+        name, rate, unit = self.workload, shipped_rate(self.workload), unit_of(self.workload)
         if (card := self.launch.only_gpu) is not None:
             return first.run(
-                "vgg16", shipped_rate("vgg16") * first.speeds[card], "samples/s", [first.rank(card)]
+                name, rate * first.speeds[card] * first.factor(name, card), unit, [first.rank(card)]
             )
+        assert ("--size=8-layer" in self.launch.command) == (name == "llama")
         efficiency = 0.95 if len(self.machines) == 1 else 0.95 * 0.9
-        return first.run("vgg16", shipped_rate("vgg16") * len(ranks) * efficiency, "samples/s", ranks)
+        return first.run(name, rate * len(ranks) * efficiency, unit, ranks)
 
     def follow(self, emit):
         summary = self.measure().summary
@@ -219,8 +222,8 @@ def test_a_fault_of_the_software_or_the_cluster_drains_no_node_and_is_tried_agai
     assert accept("--level", "quick", expect=0) == ["pass"]
 
 
-# Two nodes take 38 launches: 6 to be quick, 20 of their own, 9 pairs, 1 together and 2 to close.
-@pytest.mark.parametrize("launches", [2, 4, 25, 30, 36, 38])
+# Two nodes take 56 launches: 6 to be quick, 38 of their own, 9 pairs, 1 together and 2 to close.
+@pytest.mark.parametrize("launches", [2, 4, 41, 43, 48, 54, 56])
 def test_interrupted_at_any_stage_it_passes_no_node_and_resumes(fleet, launches):
     fleet(None, None)
     Simulated.interrupt_at = launches
@@ -228,7 +231,36 @@ def test_interrupted_at_any_stage_it_passes_no_node_and_resumes(fleet, launches)
     Simulated.interrupt_at = None
     interrupted.clear()
     assert accept(expect=0) == ["pass"] * 2
-    assert len(Simulated.launches) == 38 - launches + 1
+    assert len(Simulated.launches) == 56 - launches + 1
+
+
+@pytest.mark.parametrize(("planted", "cards"), [("llama", 1), ("all llama", 8)])
+def test_cards_that_are_slow_only_in_llama_fail_with_no_spec_and_no_peer(fleet, planted, cards):
+    fleet(None)
+    Simulated.machines["gpu0"].planted[planted] = 0.9
+    (node,) = json.loads(invoke("accept", "--json", expect=1).stdout)
+    assert [(each["rule"], "llama" in each["message"]) for each in node["findings"]] == [
+        ("speed", True)
+    ] * cards
+    assert [each[0] for each in Simulated.launches].count("llama") == 8 + 1
+
+
+@pytest.mark.parametrize(
+    ("planted", "spec", "why"),
+    [
+        ({"integrity config": {"precision": "fp16+fp32"}}, "", "the cards have no bf16"),
+        ({"torch": "2.2.0a0+81ea7a4"}, "", "it needs PyTorch 2.8 or newer"),
+        ({"card": {"memory_bytes": 2**34}}, "", "it needs cards of 24 GB"),
+        ({}, 'workloads = ["vgg16"]', "the spec names other trainings"),
+    ],
+)
+def test_where_llama_is_left_out_the_node_passes_and_is_told_why(fleet, tmp_path, planted, spec, why):
+    fleet(None)
+    Simulated.machines["gpu0"].planted |= planted
+    (tmp_path / "spec.toml").write_text(f"{spec}\n[node]\ngpus = 8")
+    (node,) = json.loads(invoke("accept", "--json", "--spec", "spec.toml", expect=0).stdout)
+    assert f"llama did not run, since {why}." in [each["reason"] for each in node["not_checked"]]
+    assert "llama" not in [each[0] for each in Simulated.launches]
 
 
 def test_a_higher_level_or_another_spec_repeats_no_work(fleet, tmp_path):
@@ -245,6 +277,7 @@ def test_a_spec_is_written_from_one_node_and_names_who_must_answer(fleet, tmp_pa
     fleet(None, "seven cards", None)
     accept("--hosts", "gpu0", expect=0)
     spec = invoke("spec", "out/nodes/gpu0", expect=0).stdout
+    assert re.search(r"^llama = 3\d{4}  # 95% of [\d,]+ tokens/s$", spec, re.MULTILINE)
     (tmp_path / "spec.toml").write_text(spec.replace('# hosts = "gpu[001-064]"', 'hosts = "gpu[1-2]"'))
     assert accept("--spec", "spec.toml", "--level", "quick", expect=1) == ["fail gpu-count", "pass"]
 

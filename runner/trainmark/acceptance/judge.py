@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from trainmark.acceptance.evidence import Evidence, Node, Run
 from trainmark.acceptance.figures import judge_figures
 from trainmark.acceptance.inventory import judge_inventory
+from trainmark.acceptance.language_model import LLAMA, why_not
 from trainmark.acceptance.network import judge_network
 from trainmark.acceptance.soak import soak_findings
 from trainmark.acceptance.spec import FLOOR_UNITS, Spec
@@ -42,7 +43,10 @@ def judge(evidence: Evidence, spec: Spec) -> Outcome:
         sheet = sheets[node.host]
         sheet.findings += _failed_runs(node, {finding.rule for finding in sheet.findings})
         if node.answered:
-            sheet.not_checked += [*_untested(node, evidence, node.host in paired), *_idle_floors(sheet, spec)]
+            sheet.not_checked += [
+                *_untested(node, evidence, spec, node.host in paired),
+                *_idle_floors(sheet, spec),
+            ]
         _conclude(sheet, spec, evidence.is_complete)
     return outcome
 
@@ -108,7 +112,7 @@ def _failed_run(run: Run, is_first: bool) -> Finding:
     return found(rule, "fail", None, failure.code, None, f"{workload} failed. {failure.message}", failure.fix)
 
 
-def _untested(node: Node, evidence: Evidence, was_paired: bool) -> Iterator[NotChecked]:
+def _untested(node: Node, evidence: Evidence, spec: Spec, was_paired: bool) -> Iterator[NotChecked]:
     yield from unread(node.devices, loaded=True)
     if not node.cards:
         yield NotChecked("gpu-count", "It ran on CPUs: no GPU was tested.")
@@ -120,6 +124,8 @@ def _untested(node: Node, evidence: Evidence, was_paired: bool) -> Iterator[NotC
         alone = "There is no other node."
         unpaired = "It had failed by then, or no other node of its kind was sound."
         yield NotChecked("pair", alone if len(evidence.nodes) == 1 else unpaired)
+    if evidence.level != "quick" and node.cards and not node.runs_of(LLAMA) and (why := why_not(node, spec)):
+        yield NotChecked("speed", f"{LLAMA} did not run, since {why}.")
     if evidence.level != "burn-in":
         yield NotChecked("sag", "The soak runs at --level burn-in.")
     elif not any(run.summary.metrics.get("sag_percent") is not None for run in node.runs):

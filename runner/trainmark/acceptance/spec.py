@@ -62,6 +62,8 @@ class Spec(Struct, frozen=True, kw_only=True):
 
     hosts: tuple[str, ...] = ()
     workloads: tuple[str, ...] = ("vgg16",)
+    # If not, `llama` runs too wherever it can.
+    names_trainings: bool = False
     ignore: tuple[str, ...] = ()
     node: NodeSpec = field(default_factory=NodeSpec)
     gbit_s: float = 0
@@ -149,6 +151,7 @@ def _checked(written: SpecFile) -> Spec:
     return Spec(
         hosts=() if hosts is None else expand_hosts(hosts),
         workloads=tuple(dict.fromkeys(named)) or Spec().workloads,
+        names_trainings=bool(named),
         ignore=written.ignore,
         node=structs.replace(node, infiniband_gbit_s=None),
         gbit_s=0 if rate is None else _quantity("node.infiniband_gbit_s", rate, "Gb/s"),

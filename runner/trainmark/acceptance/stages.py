@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from trainmark.acceptance.baselines import BOARD_SIZES, BOARDS
 from trainmark.acceptance.evidence import Evidence, Group, Node, Run, SharedRun
 from trainmark.acceptance.folder import Folder, short_hash
 from trainmark.acceptance.judge import judge
+from trainmark.acceptance.language_model import LLAMA, at_one_cards_size, why_not
 from trainmark.acceptance.progress import Progress
 from trainmark.acceptance.spec import Spec
 from trainmark.catalog.workloads import find_workload
@@ -36,7 +37,7 @@ BOARD_ALLREDUCE_BYTES = 2**33
 CPU_PAIR_BYTES = 2**22
 # Roughly what a stage takes one node of 8 cards, for the first estimate of the time left.
 QUICK_SECONDS = {"health": 5, "integrity": 35, "copies": 20}
-STANDARD_SECONDS = {"training": 110, "all-reduce": 40, "pairs": 240, "together": 70}
+STANDARD_SECONDS = {"training": 190, "all-reduce": 40, "pairs": 240, "together": 70}
 
 
 class Job(NamedTuple):
@@ -85,6 +86,7 @@ class Stages:
             self._on_each_node("copies", "bandwidth", "bandwidth")
             if self.evidence.level != "quick":
                 self._training()
+                self._all_reduce()
                 self._pairs()
                 self._together()
             if self.soak:
@@ -136,13 +138,23 @@ class Stages:
 
     def _training(self) -> None:
         for workload in self.spec.workloads:
-            self._own(
-                "training",
-                [job for host in self._able() for job in self._each_card(host, workload)],
-                "each card",
-            )
-            several = [host for host in self._able() if self._ranks(host) > 1]
-            self._own("training", [self._job(host, workload, workload) for host in several], "all cards")
+            self._train(workload, self.evidence.nodes)
+        suited = {host for host, node in self.evidence.nodes.items() if not why_not(node, self.spec)}
+        self._train(LLAMA, suited, at_one_cards_size)
+
+    def _train(
+        self, workload: str, hosts: Container[str], flags: Callable[[Node], tuple[str, ...]] = lambda _: ()
+    ) -> None:
+        alone = [job for host in self._able() if host in hosts for job in self._each_card(host, workload)]
+        self._own("training", alone, f"{workload} on each card")
+        together = [
+            self._job(host, workload, workload, script_args=flags(self.evidence.nodes[host]))
+            for host in self._able()
+            if host in hosts and self._ranks(host) > 1
+        ]
+        self._own("training", together, f"{workload} on all cards")
+
+    def _all_reduce(self) -> None:
         jobs = []
         for host in (host for host in self._able() if self._ranks(host) > 1):
             model, count = self.evidence.nodes[host].kind
