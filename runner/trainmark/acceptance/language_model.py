@@ -1,9 +1,7 @@
 """Whether a node gets `llama` without being asked. What its cards or software cannot run must not fail it."""
 
-import re
-
 from trainmark.acceptance.evidence import Node
-from trainmark.acceptance.spec import Spec
+from trainmark.acceptance.spec import Spec, version_numbers
 
 LLAMA = "llama"
 OLDEST_PYTORCH = (2, 8)
@@ -21,7 +19,7 @@ def why_not(node: Node, spec: Spec) -> str | None:
         return "integrity did not run"
     if "bf16" not in str(summary.config.get("precision")):
         return "the cards have no bf16"
-    if tuple(map(int, re.findall(r"\d{1,9}", str(summary.environment.get("torch"))))) < OLDEST_PYTORCH:
+    if version_numbers(str(summary.environment.get("torch"))) < OLDEST_PYTORCH:
         return "it needs PyTorch {}.{} or newer".format(*OLDEST_PYTORCH)
     if any((card.readings[0].memory_bytes or 0) < LEAST_CARD_BYTES for card in node.cards):
         return "it needs cards of 24 GB"

@@ -113,9 +113,13 @@ def unit_of(figure: str) -> str:
     return FLOOR_UNITS.get(figure) or TRAINING_UNITS.get(figure, "samples/s")
 
 
+def version_numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d{1,9}", version)))
+
+
 def driver_fits(version: str, wanted: str) -> bool:
     """`>=580`, `>=570, <590`, or `580.65`, which any 580.65.x meets."""
-    have = tuple(map(int, re.findall(r"\d{1,9}", version)))
+    have = version_numbers(version)
     return all(compare(have[: len(numbers)], numbers) for compare, numbers in _clauses(wanted))
 
 
