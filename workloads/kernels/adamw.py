@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from kernels.matmul.fp8 import Tile, store_fp8, tile_of, to_fp8
 from kernels.matmul.projection import Fp8Projection
+from kernels.widening import widen
 
 PLAIN, TO_FP8 = Tile(rows=4, columns=512, warps=8), Tile(rows=32, columns=64, warps=4)
 
@@ -97,10 +98,9 @@ class OnePassAdamW:
         for parameter in self.state:
             if parameter.grad is None:
                 continue
-            if parameter in self.earlier:
-                self.earlier[parameter] += parameter.grad
-            else:
-                self.earlier[parameter] = parameter.grad.float().contiguous()
+            if not (has_sum := parameter in self.earlier):
+                self.earlier[parameter] = parameter.new_empty(parameter.shape, dtype=torch.float32)
+            widen(parameter.grad, self.earlier[parameter].view(1, -1), add=has_sum)
             parameter.grad = None
 
     def step(self) -> None:

@@ -14,8 +14,8 @@ from harness.pytorch.language_model.training import LanguageTraining
 from llama.model import without_weights
 from llama.sizes import SIZES, Size, size_for
 
-# Gathering once a step is faster, so a result that gathered twice must not be its baseline.
-GATHERED_ONCE_REVISION = 2
+# Rises when the speed of `tuned` on several GPUs changes, so that no older result is taken as a baseline.
+SHARDED_REVISION = 3
 
 
 class LlamaTraining(LanguageTraining):
@@ -34,8 +34,8 @@ class LlamaTraining(LanguageTraining):
 
     def build(self, tokens: int, learning_rate: float | None = None) -> None:
         super().build(tokens, learning_rate)
-        if self.gathers_once:
-            self.run.configure(kernels_revision=GATHERED_ONCE_REVISION)
+        if self.fused and self.sharded:
+            self.run.configure(kernels_revision=SHARDED_REVISION)
 
 
 def main() -> None:

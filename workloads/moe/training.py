@@ -15,7 +15,7 @@ from moe.model import mixtures, without_weights
 from moe.sizes import Size
 
 # Rises when the speed of `tuned` changes, so that no older result is taken as a baseline.
-FUSED_REVISION = 1
+FUSED_REVISION = 2
 STACKS = ("experts_in", "experts_out")
 
 

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels.adamw import OnePassAdamW
+from kernels.experts.product import grouped_product
 from kernels.experts.weight_gradient import weight_gradient
 
 WARPS = 4
@@ -56,19 +57,19 @@ class _ExpertsMlp(torch.autograd.Function):
         optimizer: OnePassAdamW | None,
     ) -> Tensor:  # fmt: skip
         entering, leaving = weight_in.to(rows.dtype), weight_out.to(rows.dtype)
-        halves = torch._grouped_mm(rows, entering.mT, ends)
+        halves = grouped_product(rows, entering.mT, ends)
         _gate(halves, shares, None, hidden := rows.new_empty(len(rows), leaving.shape[2]), None)
         ctx.ends, ctx.weights, ctx.optimizer = ends, (weight_in, weight_out), optimizer
         ctx.save_for_backward(rows, shares, halves, hidden, entering, leaving)
-        return torch._grouped_mm(hidden, leaving.mT, ends)
+        return grouped_product(hidden, leaving.mT, ends)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, shares, halves, hidden, entering, leaving = ctx.saved_tensors
         ends, (weight_in, weight_out), grad = ctx.ends, ctx.weights, grad.contiguous()
         grad_halves, grad_shares = torch.empty_like(halves), torch.empty_like(shares)
-        _gate(halves, shares, torch._grouped_mm(grad, leaving, ends), grad_halves, grad_shares)
-        grad_rows = torch._grouped_mm(grad_halves, entering, ends)
+        _gate(halves, shares, grouped_product(grad, leaving, ends), grad_halves, grad_shares)
+        grad_rows = grouped_product(grad_halves, entering, ends)
         # Last, since these may change the weights.
         grad_in = weight_gradient(grad_halves, rows, ends, weight_in, ctx.optimizer)
         grad_out = weight_gradient(grad, hidden, ends, weight_out, ctx.optimizer)

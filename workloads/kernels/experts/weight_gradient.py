@@ -12,9 +12,9 @@ from torch import Tensor
 from kernels.adamw import OnePassAdamW, update
 from kernels.matmul.products import Product, halves
 
-PRODUCT = Product(rows=128, columns=128, depth=64, warps=8, stages=3)
-# Two programs then share a multiprocessor, so that one multiplies while the other moves the state.
-REGISTERS = 128
+# Each with its limit on registers. Programs then share a multiprocessor, so one multiplies while another moves data.
+UPDATING = Product(rows=128, columns=128, depth=64, warps=8, stages=3), 128
+SUMMING = Product(rows=128, columns=128, depth=32, warps=4, stages=4), 168
 
 
 @triton.jit
@@ -63,15 +63,17 @@ def weight_gradient(
     """Of (expert, output, input) `weight`. With `optimizer` it returns nothing, and the last micro-step changes `weight`."""
     earlier = optimizer.earlier.pop(weight, None) if optimizer else None
     state: tuple[object, ...] = (None,) * 10
+    tile, registers = SUMMING
     if optimizer and optimizer.in_last_micro_step:
         out, state = weight, optimizer.update_arguments(weight)
+        tile, registers = UPDATING
     else:
         out = torch.empty_like(weight, dtype=torch.float32) if earlier is None else earlier
         if optimizer:
             optimizer.earlier[weight] = out
     experts, height, width = weight.shape
-    _kernel[triton.cdiv(width, PRODUCT.columns), triton.cdiv(height, PRODUCT.rows), experts](
-        grad, x, ends, earlier, out, *state, height, width, PRODUCT.rows, PRODUCT.columns, PRODUCT.depth,
-        num_warps=PRODUCT.warps, num_stages=PRODUCT.stages, maxnreg=REGISTERS,
+    _kernel[triton.cdiv(width, tile.columns), triton.cdiv(height, tile.rows), experts](
+        grad, x, ends, earlier, out, *state, height, width, tile.rows, tile.columns, tile.depth,
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers,
     )  # fmt: skip
     return None if optimizer else out

@@ -18,7 +18,7 @@ from kernels.precision import matmul_as
 
 PRODUCT = Product(rows=128, columns=256, depth=64, warps=8, stages=4, resident=1)
 # The longer the product, the less a saved pass makes up for cuBLAS's faster one.
-WIDEST_FUSED = 1024
+WIDEST_FUSED = 2048
 BLOCK, WARPS = 4096, 8
 # Tensor Cores need aligned rows, and GPT-2's vocabulary is odd.
 ALIGNMENT = 64

@@ -66,6 +66,10 @@ class LanguageTraining(ABC):
             sharding.shard(
                 self.model, self.run.device, self.run.world_size, but=apart, keep=self.gathers_once
             )
+            if self.fused:
+                from kernels.widening import pack_for_fsdp  # needs Triton
+
+                pack_for_fsdp()
         self.draw_weights(self.model)
         settings: dict[str, Any] = ADAMW | {"lr": learning_rate or self.LEARNING_RATE}
         own = [weight for weight in self.model.parameters() if not _is_sharded(weight)]
