@@ -60,12 +60,13 @@ class Bar(NamedTuple):
     # Healthy hardware may lie far above it.
     is_rough: bool = False
     whole: float = 0
+    fix: str = ""
 
     def breach(self, what: str, value: float, unit: str) -> Breach:
         """`what` begins the sentence, as "Its clock reaches" does."""
         why = self.why.format(number(self.whole))
         message = f"{what} {number(value, unit)}. The limit is {number(self.least, unit)}, {why}."
-        fix = _ESTIMATE_FIX if self.source == ESTIMATE else ""
+        fix = _ESTIMATE_FIX if self.source == ESTIMATE else self.fix
         return Breach(self.verdict, message, value, Limit(self.least, unit, "floor", self.source), fix=fix)
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from itertools import permutations
 
-from trainmark.model.findings import Verdict
 from trainmark.model.peaks import full_board
 from trainmark.model.readings import CardHealth
 from trainmark.model.spec import COLLECTIVES
@@ -23,6 +22,10 @@ MEMORY_BANDWIDTH = Rule(
 
 # Azure asks 76% of an H100's link and 67% of an A100's. A virtual machine can give less.
 LEAST_OF_LINK = HOST_COPY.limit("host_copy_link_percent", 60, "%", bound="floor")
+_IN_A_VIRTUAL_MACHINE = (
+    "The virtual machine hides the rest of the path. Ask its provider for memory on the GPU's socket, and "
+    "whether other guests share the link. If this rate is what you bought, set `floor.host-copy` in the spec."
+)
 MOST_SHORTFALL = HOST_COPY.limit("copy_shortfall_percent", 15, "%")
 # Our H100s and H200s copy at 89% to 91%. Published copies on other models reach 76% and more.
 LEAST_OF_BUS = MEMORY_BANDWIDTH.limit("memory_bus_percent", 65, "%", bound="floor")
@@ -61,9 +64,9 @@ def _card(each: Measured) -> CardHealth:
 @_limits(HOST_COPY)
 def _of_the_link(each: Measured, case: Case) -> Iterator[Bar]:
     if link := link_gb_per_s(card := _card(each)):
-        # A virtual machine may hide a narrower link further up.
-        verdict: Verdict = "inconclusive" if card.slot_hidden and not card.pcie_path_gb_per_s else "fail"
-        yield share_of(link, LEAST_OF_LINK(case.spec), "the link's {} GB/s", verdict, is_rough=True)
+        bar = share_of(link, LEAST_OF_LINK(case.spec), "the link's {} GB/s", is_rough=True)
+        is_hidden = card.slot_hidden and not card.pcie_path_gb_per_s
+        yield bar._replace(verdict="inconclusive", fix=_IN_A_VIRTUAL_MACHINE) if is_hidden else bar
 
 
 @_limits(ALLREDUCE)
