@@ -56,6 +56,8 @@ class Declaration(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     stacks: dict[str, StackVariant] = {}
     # The script leaves the GPU alone until it makes its `Run`, so its repeats may start ahead of their turn.
     starts_early: bool = False
+    # For readings that are judged one by one, and gain nothing from repeats.
+    runs_once: bool = False
     # Only on the host's network does the kernel show an RDMA port's counters.
     host_network: bool = False
     # These two are for a script that does not use the harness.

@@ -103,8 +103,7 @@ class Plan:
         """None repeats until the interval is narrow."""
         options = self.options
         once = self.device == "cpu" or options.preset == "smoke" or options.duration or self.is_profiled
-        # Their readings are judged one by one, and each repeat of `host` writes gigabytes.
-        if options.repeats or once or self.workload.name in ("health", "host"):
+        if options.repeats or once or self.workload.declared.runs_once:
             return options.repeats or 1
         # Each node's runner would decide by itself when the interval is narrow enough.
         return MIN_REPEATS if self.nodes > 1 and self.backend.node_rank is not None else None
