@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from acceptance_run import ONLY_SMOKE, accept_in_smoke
+from acceptance_run import ONLY_SMOKE, accept_in_smoke, accept_on_cpus
 
 from .cluster import BARE, NODES, Tester, missing, running_cluster
 
@@ -14,8 +14,8 @@ SwitchName=left Nodes=node[1-2]
 SwitchName=right Nodes=node[3-4]
 SwitchName=top Switches=left,right
 """
-# Two pairs share the slowed link, and get 0.000125 GB/s each. A floor keeps a busy machine's noise from deciding.
-FLOOR = "[floor]\npair = 0.0003\n"
+# Two pairs share the slowed link, and get 0.006 GB/s each. A floor keeps a busy machine's noise from deciding.
+FLOOR = "[floor]\npair = 0.015\n"
 SLOW_IN_COMPANY = """
 import os, socket, sys, time
 
@@ -35,21 +35,21 @@ def test_a_slow_link_between_two_switches_drains_no_node(mapped_by):
     with running_cluster(*settings) as cluster:
         cluster.split_in_two()
         user = Tester(cluster)
-        with cluster.slow_link("upper", "2mbit"):
-            verdicts, together = accept_in_smoke(user, *BARE, spec=spec, expect=3)
+        with cluster.slow_link("upper", "100mbit"):
+            verdicts, together = accept_on_cpus(user, *BARE, spec=spec, expect=3)
         assert (verdicts, together) == (dict.fromkeys(NODES, "inconclusive: switch"), [])
         outcome = json.loads((user.folder / "out/verdicts.json").read_text())
         assert [switch["name"] for switch in outcome["switches"]] == ["left", "right"]
         assert outcome["nodes"][0]["findings"][0]["subject"]["name"] == "spine"
         assert (user.folder / "out/drain.txt").read_text() == ""
 
-        restored = accept_in_smoke(user, *BARE, "--again=node[3-4]", spec=spec, expect=3)
-        assert restored == (dict.fromkeys(NODES, ONLY_SMOKE), [list(NODES)])
+        restored = accept_on_cpus(user, *BARE, "--again=node[3-4]", spec=spec, expect=0)
+        assert restored == (dict.fromkeys(NODES, "pass"), [list(NODES)])
 
 
 def test_a_node_that_is_slow_only_in_company_is_found_by_halving(user):
     (user.folder / "sitecustomize.py").write_text(SLOW_IN_COMPANY)
-    spec = f'{FLOOR}scaling = 10\n[switches]\nall = "node[1-4]"'
+    spec = '[floor]\npair = 0.0003\nscaling = 10\n[switches]\nall = "node[1-4]"'
     verdicts, together = accept_in_smoke(user, *BARE, f"--env=PYTHONPATH={user.folder}", spec=spec)
     assert verdicts == dict.fromkeys(NODES, ONLY_SMOKE) | {"node3": "fail: straggler"}
     assert together == [["node1", "node2", "node4"]]
