@@ -58,7 +58,8 @@ lint: $(VENV)/dev ## Run ruff, import-linter, mypy and hadolint
 	for name in $(WORKLOADS); do $(VENV)/bin/mypy workloads/$$name/*.py || exit; done
 	$(VENV)/bin/hadolint $(wildcard docker/*/Dockerfile) tests/fixtures/Dockerfile
 
-LOCK := uv pip compile -q --universal --python-version 3.10 --generate-hashes --no-header --no-annotate
+LOCK := uv pip compile -q --universal --python-version 3.10 --generate-hashes --no-header --no-annotate \
+	--overrides docker/pytorch-smdebug/overrides.txt
 lock: ## Bring the lock files in line with their .in files (needs uv)
 	$(LOCK) pyproject.toml -o docker/runner/requirements.txt
 	for wanted in requirements-dev.in docker/*/*.in; do $(LOCK) $$wanted -o $${wanted%.in}.txt || exit; done

@@ -3,7 +3,6 @@
 ARG BASE_IMAGE=debian:bookworm-20250520-slim
 FROM ${BASE_IMAGE}
 
-# As in docker/pytorch/Dockerfile to the letter, so that the CPU image shares these layers.
 COPY docker/host /opt/build/host
 COPY docker/runner /opt/build/runner
 RUN sh /opt/build/host/with-settings apt ca-certificates g++ ibverbs-providers perftest python3-dev python3-venv \

@@ -1,5 +1,5 @@
 # Up to smdebug's own steps this is docker/pytorch/Dockerfile to the letter, so that the two share their layers.
-ARG BASE_IMAGE=debian:bookworm-20250520-slim
+ARG BASE_IMAGE=debian:trixie-20250908-slim
 FROM ${BASE_IMAGE}
 
 COPY docker/host /opt/build/host

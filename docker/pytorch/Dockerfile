@@ -1,5 +1,5 @@
 # PyTorch's wheels bring CUDA, cuDNN and NCCL and also run on a CPU, so a plain Debian base serves both.
-ARG BASE_IMAGE=debian:bookworm-20250520-slim
+ARG BASE_IMAGE=debian:trixie-20250908-slim
 FROM ${BASE_IMAGE}
 
 COPY docker/host /opt/build/host

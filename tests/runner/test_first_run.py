@@ -31,7 +31,7 @@ def project(tmp_path):
         shutil.copytree(ROOT / part, root / part)
     (root / "docker/stacks.toml").write_text(STACKS)
     for file, old, new in (
-        ("catalog/stacks.py", "debian:bookworm", f"{unique}/debian:bookworm"),
+        ("catalog/stacks.py", "debian:trixie", f"{unique}/debian:trixie"),
         ("engines/images/base.py", "trainmark/debian-base", f"{unique}/base"),
         ("__init__.py", '__version__ = "', f'__version__ = "test{os.getpid()}-'),
     ):

@@ -140,7 +140,7 @@ def test_on_a_cpu_no_service_asks_for_a_gpu(project):
 @pytest.mark.docker
 def test_a_host_with_only_cdi_gets_that_request_in_place_of_the_other(project):
     host = compose.ComposeHost(
-        "cuda", "1:1", Path("/a$b"), DEBIAN_BASE, find_stack("pytorch"), {}, gpus_by_cdi=True
+        "cuda", "1:1", Path("/a$b"), {DEBIAN_BASE: DEBIAN_BASE}, find_stack("pytorch"), {}, gpus_by_cdi=True
     )
     (project.folder / "compose.override.yaml").write_text(compose.override(SERVICES, host))
     service = project.services()["mxnet-horovod"]

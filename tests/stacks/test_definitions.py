@@ -28,12 +28,6 @@ def test_smdebug_shares_every_layer_of_pytorch_but_the_sources():
     assert instructions("pytorch-smdebug")[: len(shared)] == shared
 
 
-def test_mxnet_shares_the_layers_up_to_the_runner():
-    pytorch = instructions("pytorch")
-    shared = pytorch[: [step.endswith("sh /opt/build/runner/install") for step in pytorch].index(True) + 1]
-    assert instructions("mxnet-horovod")[: len(shared)] == shared
-
-
 @each_stack
 def test_dockerfile_starts_from_its_base_and_copies_the_sources_last(stack):
     steps = instructions(stack.name)

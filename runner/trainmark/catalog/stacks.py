@@ -1,6 +1,7 @@
 """The software stacks, as docker/stacks.toml declares them."""
 
 import functools
+from typing import Literal
 
 from msgspec import Struct, structs
 
@@ -8,7 +9,10 @@ from trainmark import __version__, paths
 from trainmark.catalog.toml_files import did_you_mean, read_toml
 from trainmark.errors import InputError
 
-DEBIAN_BASE = "debian:bookworm-20250520-slim"
+# Each release's image. One that cannot be pulled is made from a mirror.
+DEBIAN_IMAGES = {"trixie": "debian:trixie-20250908-slim", "bookworm": "debian:bookworm-20250520-slim"}
+# The first whose libmlx5 has what NCCL needs for Data Direct.
+DEBIAN_BASE = DEBIAN_IMAGES["trixie"]
 
 
 class Stack(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -16,6 +20,7 @@ class Stack(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     description: str
     dockerfile: str
     build_args: dict[str, str] = {}
+    debian: Literal["trixie", "bookworm"] = "trixie"
     # The image for a GPU, where Debian with wheels will not do.
     gpu_base: str | None = None
     runs_on_cpu: bool = True
@@ -29,10 +34,11 @@ class Stack(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     disk_gb: int = 15
 
     def base(self, device: str) -> str:
-        return self.gpu_base if self.gpu_base and (device == "cuda" or not self.runs_on_cpu) else DEBIAN_BASE
+        needs_gpu = device == "cuda" or not self.runs_on_cpu
+        return self.gpu_base if self.gpu_base and needs_gpu else DEBIAN_IMAGES[self.debian]
 
     def image(self, device: str, registry: str | None = None) -> str:
-        variant = "-cpu" if self.gpu_base and self.base(device) == DEBIAN_BASE else ""
+        variant = "-cpu" if self.gpu_base and self.base(device) != self.gpu_base else ""
         prefix = f"{registry.rstrip('/')}/" if registry else ""
         return f"{prefix}trainmark/{self.name}:{__version__}{variant}"
 

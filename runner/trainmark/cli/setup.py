@@ -8,11 +8,11 @@ import click
 import yaml
 
 from trainmark import paths
-from trainmark.catalog.stacks import DEBIAN_BASE, Stack, all_stacks, find_stack
+from trainmark.catalog.stacks import DEBIAN_IMAGES, Stack, all_stacks, find_stack
 from trainmark.cli.run_options import complete_stack
 from trainmark.engines import compose
 from trainmark.engines.docker import Docker
-from trainmark.engines.images.base import HOMEMADE_BASE, obtain_base
+from trainmark.engines.images.base import base_at_hand, obtain_base
 from trainmark.engines.sources import AUTHORITIES
 from trainmark.engines.table import find_builder
 from trainmark.errors import InputError, TrainmarkError
@@ -48,11 +48,14 @@ def command(device: str, stack: str, base_image: str | None) -> None:
     if device == "auto":
         device = "cuda" if gpu_is_present() else "cpu"
     docker = _docker()
+    used = {each.base(device) for each in all_stacks().values()}
     host = compose.ComposeHost(
         device=device,
         user=(docker or Shell()).user,
         cache=paths.cache(),
-        debian_base=base_image or (_debian_base(docker) if docker else DEBIAN_BASE),
+        bases={
+            each: base_image or _debian_base(docker, each) for each in DEBIAN_IMAGES.values() if each in used
+        },
         pytorch=pytorch,
         build_arguments=mirrors.build_arguments(),
         gpus_by_cdi=bool(docker and _only_cdi(docker.info)),
@@ -62,9 +65,8 @@ def command(device: str, stack: str, base_image: str | None) -> None:
     Path(AUTHORITIES).write_text(mirrors.authorities())
     _write_privately(OVERRIDE, compose.override(yaml.safe_load(COMPOSE_FILE.read_text())["services"], host))
     where = "the CPU" if device == "cpu" else "every GPU, through CDI" if host.gpus_by_cdi else "every GPU"
-    say(
-        f"Wrote {OVERRIDE}: Compose trains on {where}, as user {host.user}, and builds on {host.debian_base}."
-    )
+    bases = " and ".join(dict.fromkeys(host.bases.values()))
+    say(f"Wrote {OVERRIDE}: Compose trains on {where}, as user {host.user}, and builds on {bases}.")
 
 
 def _pytorch_variant(name: str) -> Stack:
@@ -85,17 +87,18 @@ def _docker() -> Docker | None:
         return None
 
 
-def _debian_base(docker: Docker) -> str:
-    for image in (DEBIAN_BASE, HOMEMADE_BASE):
-        if docker.images.id_of(image):
-            return image
+def _debian_base(docker: Docker | None, wanted: str) -> str:
+    if not docker:
+        return wanted
+    if image := base_at_hand(docker.images, wanted):
+        return image
     # Compose cannot make a base where no registry is in reach, and only Compose needs one this early.
     if docker.machine.ask("docker", "compose", "version").returncode == 0:
         try:
-            return obtain_base(docker.images, DEBIAN_BASE)
+            return obtain_base(docker.images, wanted)
         except TrainmarkError as error:
             say(f"Compose cannot build yet. {error}")
-    return DEBIAN_BASE
+    return wanted
 
 
 def _only_cdi(info: dict[str, Any]) -> bool:

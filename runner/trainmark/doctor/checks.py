@@ -17,7 +17,7 @@ from trainmark.doctor import health
 from trainmark.engines import preflight
 from trainmark.engines.base import NoEngineError, Runtime
 from trainmark.engines.docker import Docker
-from trainmark.engines.images.base import HOMEMADE_BASE, foresee_base
+from trainmark.engines.images.base import HOMEMADE, foresee_base
 from trainmark.engines.images.environment import LACKING_MODULES, existing_python
 from trainmark.engines.table import find_builder
 from trainmark.errors import TrainmarkError
@@ -29,7 +29,7 @@ from trainmark.model.spec import Spec
 from trainmark.run.site import site_spec
 
 # Images sure to have a shell, and the C library that nvidia-smi needs.
-TRIAL_IMAGES = (HOMEMADE_BASE, "trainmark/", "debian:", "ubuntu:", "nvidia/cuda:", "nvcr.io/nvidia/")
+TRIAL_IMAGES = (HOMEMADE, "trainmark/", "debian:", "ubuntu:", "nvidia/cuda:", "nvcr.io/nvidia/")
 
 Status = Literal["ok", "warning", "failed", "unavailable"]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainmark.catalog.stacks import DEBIAN_BASE, Stack, find_stack
+from trainmark.catalog.stacks import Stack, find_stack
 from trainmark.catalog.workloads import find_workload
 
 HEADER = "# Written by `make setup` for this host, and written anew each time.\n"
@@ -19,7 +19,8 @@ class ComposeHost:
     device: str
     user: str
     cache: Path
-    debian_base: str
+    # What stands in for a stack's own base.
+    bases: dict[str, str]
     # What the services on the pytorch stack get.
     pytorch: Stack
     build_arguments: dict[str, str]
@@ -38,7 +39,7 @@ def _fitted(service: dict[str, Any], host: ComposeHost) -> dict[str, str]:
     """Each key's value as YAML. `!reset` and `!override` are Compose's way to take something back."""
     stack = find_stack(service["environment"]["TRAINMARK_STACK"])
     stack = host.pytorch if stack.name == "pytorch" else stack
-    base = host.debian_base if stack.base(host.device) == DEBIAN_BASE else stack.base(host.device)
+    base = host.bases.get(stack.base(host.device), stack.base(host.device))
     arguments = {"BASE_IMAGE": base, **stack.build_args, **host.build_arguments}
     fitted = {
         "image": _literal(stack.image(host.device)),
@@ -70,7 +71,7 @@ def _cpu_command(command: str) -> str:
 def _refusal(message: str, host: ComposeHost) -> dict[str, str]:
     """Says so at once, and not after pulling tens of gigabytes."""
     return {
-        "image": _literal(host.debian_base),
+        "image": _literal(host.bases[host.pytorch.base(host.device)]),
         "build": "!reset {}",
         "pull_policy": "missing",
         "command": _literal(["sh", "-c", f"echo {shlex.quote(message)} >&2; exit 2"]),

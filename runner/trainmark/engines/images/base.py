@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from trainmark import paths
-from trainmark.catalog.stacks import DEBIAN_BASE
+from trainmark.catalog.stacks import DEBIAN_IMAGES
 from trainmark.engines.base import NoImageError
 from trainmark.engines.images.store import ImageStore
 from trainmark.engines.images.tools import run_tool
@@ -15,37 +15,45 @@ from trainmark.errors import TrainmarkError
 from trainmark.host import mirrors
 from trainmark.notices import say
 
-HOMEMADE_BASE = "trainmark/debian-base:bookworm"
+HOMEMADE = "trainmark/debian-base"
+_RELEASES = {image: release for release, image in DEBIAN_IMAGES.items()}
 REGISTRY_SECONDS = 15
 _BRING_ONE = "Bring it with `docker load`, or name a copy with --base-image."
-_MAKE_ONE = "For a container, install mmdebstrap (apt install mmdebstrap), or name a Debian 12 image with --base-image."
+_MAKE_ONE = (
+    "For a container, install mmdebstrap (apt install mmdebstrap), or name a Debian image with --base-image."
+)
+
+
+def base_at_hand(images: ImageStore, wanted: str) -> str | None:
+    homemade = [f"{HOMEMADE}:{_RELEASES[wanted]}"] if wanted in _RELEASES else []
+    return next(filter(images.id_of, (wanted, *homemade)), None)
 
 
 def obtain_base(images: ImageStore, wanted: str) -> str:
     if images.id_of(wanted):
         return wanted
-    if wanted != DEBIAN_BASE:
+    if wanted not in _RELEASES:
         images.pull(_in_full(images, wanted), _BRING_ONE)
         return wanted
+    homemade = f"{HOMEMADE}:{_RELEASES[wanted]}"
     with paths.exclusively("debian-base"):
-        if not images.id_of(HOMEMADE_BASE):
+        if not images.id_of(homemade):
             with contextlib.suppress(TrainmarkError):
                 images.pull(_in_full(images, wanted), "")
                 return wanted
             _require_mmdebstrap()
-            _bootstrap(images)
-    say(f"{wanted} cannot be pulled, so the base is {HOMEMADE_BASE}, made from a Debian mirror.")
-    return HOMEMADE_BASE
+            _bootstrap(images, _RELEASES[wanted], homemade)
+    say(f"{wanted} cannot be pulled, so the base is {homemade}, made from a Debian mirror.")
+    return homemade
 
 
 def foresee_base(images: ImageStore, wanted: str) -> str:
     """Say where `obtain_base` would get it, and fetch nothing."""
-    for image in (wanted, *[HOMEMADE_BASE] * (wanted == DEBIAN_BASE)):
-        if images.id_of(image):
-            return f"{image} is on this host."
+    if image := base_at_hand(images, wanted):
+        return f"{image} is on this host."
     if _is_in_registry(images, _in_full(images, wanted)):
         return f"{wanted} can be pulled."
-    if wanted != DEBIAN_BASE:
+    if wanted not in _RELEASES:
         raise NoImageError(
             f"{wanted} is not on this host, and no registry offers it.", "image-unavailable", fix=_BRING_ONE
         )
@@ -74,12 +82,12 @@ def _require_mmdebstrap() -> None:
         raise NoImageError(words, "image-unavailable", fix=_MAKE_ONE)
 
 
-def _bootstrap(images: ImageStore) -> None:
+def _bootstrap(images: ImageStore, release: str, tag: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         archive, sources = Path(scratch, "base.tar"), Path(scratch, "sources.list")
-        command = ["mmdebstrap", "--variant=apt", "bookworm", str(archive)]
+        command = ["mmdebstrap", "--variant=apt", release, str(archive)]
         if mirror := mirrors.of_packages().get("DEBIAN_MIRROR"):
-            sources.write_text(f"deb {mirror} bookworm main\n")
+            sources.write_text(f"deb {mirror} {release} main\n")
             # The address may hold a credential, so the image keeps no sources; each build brings its own.
             command += [
                 str(sources),
@@ -87,9 +95,9 @@ def _bootstrap(images: ImageStore) -> None:
             ]
         path = "--change=ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
         shell = '--change=CMD ["bash"]'  # enroot cannot import an image that has no command
-        fix = "For a container, set TRAINMARK_DEBIAN_MIRROR, or name a Debian 12 image with --base-image."
+        fix = "For a container, set TRAINMARK_DEBIAN_MIRROR, or name a Debian image with --base-image."
         try:
-            for words in (command, [images.program, "import", path, shell, str(archive), HOMEMADE_BASE]):
+            for words in (command, [images.program, "import", path, shell, str(archive), tag]):
                 run_tool(
                     words,
                     "Making a base image",
