@@ -1,4 +1,4 @@
-"""Read the health of this node's cards, RDMA ports and host. The figure is how many devices answer."""
+"""Read the health of this node's GPUs, RDMA ports and host. The figure is how many devices answer."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Measure the host around the cards: each NUMA node's memory, each RDMA adapter's loopback, and storage.
+"""Measure the host around the GPUs: each NUMA node's memory, each RDMA adapter's loopback, and storage.
 
 The figure is the memory's GB/s over all NUMA nodes. With --storage, it is the slowest folder's write rate.
 """
