@@ -1,6 +1,7 @@
 """Builds real images behind a mirror of the test's own, which has a private CA and wants a password."""
 
 import base64
+import contextlib
 import io
 import os
 import shutil
@@ -71,6 +72,12 @@ def mirror(tmp_path, monkeypatch):
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(body)
+
+        def finish(self):
+            """apt 3 takes a TLS connection that ends with no closing alert for a truncated download."""
+            super().finish()
+            with contextlib.suppress(OSError):
+                self.connection.unwrap()
 
         def answer(self):
             if self.path.startswith("/simple/"):
