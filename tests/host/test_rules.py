@@ -202,7 +202,8 @@ def test_copies_are_limited_by_the_narrowest_link_to_the_host(tmp_path):
         )
     assert found(copying(p5, 14.2)) == found(copying(b300, 55)) == [[]]
     assert found(copying(p5, 7)) == found(copying(b300, 28)) == [["fail host-copy"]]
-    hidden = copying(Machine(tmp_path / "hidden", virtual=True), 30.2)
+    assert found(copying(Machine(tmp_path / "hidden", virtual=True), 14.2)) == [["inconclusive host-copy"]]
+    hidden = copying(Machine(tmp_path / "guest", virtual=True), 30.2)
     assert found(hidden) == [["inconclusive host-copy"]]
     assert all("`floor.host-copy`" in finding.fix for finding in sheets(hidden)[0].findings)
     assert found(hidden, spec=Spec(floor={"host-copy": 28})) == [[]]

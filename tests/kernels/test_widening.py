@@ -3,11 +3,11 @@ import torch
 
 from kernels.widening import pack, widen
 
-from .float64 import DEVICE, DTYPE
+from .float64 import DEVICE, activations
 
 
 def gradient(*shape):
-    return torch.randn(shape, device=DEVICE, dtype=DTYPE)
+    return activations(*shape).detach()
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8])

@@ -24,9 +24,13 @@ _MAKE_ONE = (
 )
 
 
+def _homemade(debian: str) -> str:
+    return f"{HOMEMADE}:{_RELEASES[debian]}"
+
+
 def base_at_hand(images: ImageStore, wanted: str) -> str | None:
-    homemade = [f"{HOMEMADE}:{_RELEASES[wanted]}"] if wanted in _RELEASES else []
-    return next(filter(images.id_of, (wanted, *homemade)), None)
+    names = [wanted, _homemade(wanted)] if wanted in _RELEASES else [wanted]
+    return next(filter(images.id_of, names), None)
 
 
 def obtain_base(images: ImageStore, wanted: str) -> str:
@@ -35,7 +39,7 @@ def obtain_base(images: ImageStore, wanted: str) -> str:
     if wanted not in _RELEASES:
         images.pull(_in_full(images, wanted), _BRING_ONE)
         return wanted
-    homemade = f"{HOMEMADE}:{_RELEASES[wanted]}"
+    homemade = _homemade(wanted)
     with paths.exclusively("debian-base"):
         if not images.id_of(homemade):
             with contextlib.suppress(TrainmarkError):
