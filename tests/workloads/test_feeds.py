@@ -1,3 +1,4 @@
+import multiprocessing
 from types import SimpleNamespace
 
 import numpy as np
@@ -57,6 +58,16 @@ def test_validation_sees_each_picture_once_and_unchanged(kind):
                 torch.testing.assert_close(image, as_torchvision_would(pictures.pixels[label]))
                 seen.append(int(label))
     assert sorted(seen) == list(range(11))
+
+
+def test_a_feed_that_is_dropped_in_an_epoch_stops_its_workers_at_once():
+    others = set(multiprocessing.active_children())
+    feed = make_feed(LoaderFeed, numbered_pictures(21), 4)
+    feed.start_epoch(0)
+    feed.batch()
+    workers = set(multiprocessing.active_children()) - others
+    del feed
+    assert workers and not any(worker.is_alive() for worker in workers)
 
 
 def test_the_device_gives_each_picture_its_own_crop_and_flip_at_every_step():

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -71,8 +71,13 @@ class LoaderFeed(Feed):
         loader = DataLoader(
             pictures, self.batch_size, sampler=order, num_workers=WORKERS, pin_memory=self.run.on_gpu
         )
-        for images, labels in loader:
-            yield images.to(self.run.device), labels.to(self.run.device)
+        return _moved(loader, self.run.device)
+
+
+def _moved(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
+    """No method, which would make a cycle: left to the garbage collector, each worker takes 5 s to stop."""
+    for images, labels in batches:
+        yield images.to(device), labels.to(device)
 
 
 class _Transformed(Dataset[tuple[Tensor, int]]):
