@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 import subprocess
@@ -37,6 +38,11 @@ def pytest_collection_modifyitems(config, items):
         long = [item for item in items if item.get_closest_marker("show")]
         config.hook.pytest_deselected(items=long)
         items[:] = [item for item in items if item not in long]
+
+
+def pytest_collection_finish():
+    """Each full collection would otherwise search all of PyTorch, which the test files have imported."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-import urllib3
 import yaml
 
 from trainmark.errors import InputError, TrainmarkError
@@ -85,6 +84,8 @@ class Api:
 
     @contextlib.contextmanager
     def _request(self, method: str, path: str, body: Json | None, query: Json) -> Iterator[Any]:
+        import urllib3  # slow, and every command that runs something imports this module
+
         headers = {entry["key"]: entry["value"] for entry in self._settings.auth_settings().values()}
         headers["Content-Type"] = "application/merge-patch+json" if method == "PATCH" else "application/json"
         # Waits as long as a busy server's Retry-After asks. Each of our requests is safe to send twice.

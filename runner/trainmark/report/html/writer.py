@@ -1,5 +1,6 @@
 """Fills the templates beside this file."""
 
+import functools
 import re
 from urllib.parse import quote
 
@@ -17,6 +18,11 @@ PROSE = ("Finding", "Likely cause", "Why", "Warning")
 
 
 def write(page: Page) -> str:
+    return printable(_template().render(page=page, version=__version__))
+
+
+@functools.cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("trainmark.report.html", ""),
         autoescape=True,
@@ -36,4 +42,4 @@ def write(page: Page) -> str:
     environment.tests["unbroken"] = lambda entry: re.search(r"\S{32}", str(entry))
     environment.globals.update(axes=axes, tones=TONES, shades=SHADES)
     environment.globals.update(prose=PROSE, simulated=SIMULATED, most_rows=MOST_ROWS)
-    return printable(environment.get_template("page.html.j2").render(page=page, version=__version__))
+    return environment.get_template("page.html.j2")
