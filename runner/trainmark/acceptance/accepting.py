@@ -105,9 +105,9 @@ def rehearse(request: AcceptRequest) -> str:
     has_several = (options.nproc or max(host.gpus or 0 for host in hosts.values())) > 1
     left_out = ["pairs", "site-pairs", "all-nodes"] if len(launcher.hosts) == 1 else []
     left_out += [] if has_several else ["all-gpus"]
-    due = [each for each in stages if each.placement not in left_out]
-    if not (launcher.on_gpu or spec.trainings):
-        due = [each for each in due if each.workload != "llama"]
+    due = [
+        each for each in stages if each.placement not in left_out and (launcher.on_gpu or not each.needs_gpu)
+    ]
     waves = math.ceil(len(hosts) / launcher.at_once)
     lines = [
         f"Level {level} on {len(hosts)} node(s), by the {launcher.backend.name} backend: {fold_hosts(hosts)}"

@@ -33,6 +33,8 @@ class Stage(NamedTuple):
     # Why a node is left out. What its GPUs or software cannot run must not fail it.
     why_not: Callable[[Node], str | None] = lambda _: None
     duration: str | None = None
+    # For a dry run, which has no readings to ask `why_not` about.
+    needs_gpu: bool = False
 
     def names(self, ranks: int) -> list[str]:
         """Of the runs that a node with so many GPUs owes by itself."""
@@ -53,7 +55,7 @@ def stages_of(level: Level, spec: Spec, soak_s: float) -> list[Stage]:
         Stage("allreduce", "standard", "allreduce", "all-gpus", 40, _board_message),
         *map(_collective, COLLECTIVES),
         *(stage for name in trainings for stage in _training(name)),
-        *(_training("llama", _at_one_cards_size, _why_no_llama) if not spec.trainings else ()),
+        *(() if spec.trainings else _llama()),
         *(
             Stage(
                 f"site-{each.name}{'.gpu' if each.on == 'each-gpu' else ''}",
@@ -76,15 +78,16 @@ def stages_of(level: Level, spec: Spec, soak_s: float) -> list[Stage]:
     return [stage for stage in table if LEVELS.index(stage.level) <= LEVELS.index(level)]
 
 
-def _training(
-    workload: str,
-    flags: Callable[[Node], tuple[str, ...]] = lambda _: (),
-    why_not: Callable[[Node], str | None] = lambda _: None,
-) -> list[Stage]:
+def _training(workload: str) -> list[Stage]:
     return [
-        Stage(f"{workload}-alone", "standard", workload, "each-gpu", 50, why_not=why_not),
-        Stage(workload, "standard", workload, "all-gpus", 45, flags, why_not),
+        Stage(f"{workload}-alone", "standard", workload, "each-gpu", 50),
+        Stage(workload, "standard", workload, "all-gpus", 45),
     ]
+
+
+def _llama() -> list[Stage]:
+    alone, on_all = (stage._replace(why_not=_why_no_llama, needs_gpu=True) for stage in _training("llama"))
+    return [alone, on_all._replace(flags=_at_one_cards_size)]
 
 
 def _storage(path: str) -> Stage:
