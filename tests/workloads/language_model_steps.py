@@ -2,15 +2,18 @@
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "workloads"))
 
 import torch
 
+import kernels.adamw  # noqa: F401  # before `widen` is watched, so that only FSDP's calls count
 import llama.sizes
 import moe.sizes
 from harness.pytorch import TorchRun
 from harness.pytorch.language_model.command import argument_parser
+from kernels import widening
 from llama.train import LlamaTraining
 from moe.training import MoeTraining
 
@@ -21,7 +24,10 @@ parser = argument_parser(__doc__, ["tiny"])
 parser.add_argument("result", type=Path)
 parser.add_argument("workload", choices=WORKLOADS)
 options = parser.parse_args()
-with TorchRun(options.workload, options) as run:
+with (
+    TorchRun(options.workload, options) as run,
+    mock.patch.object(widening, "widen", wraps=widening.widen) as packing,
+):
     kind, sizes = WORKLOADS[options.workload]
     size = sizes["tiny"]
     training = kind(run, size, 16, fp8=options.precision == "fp8")
@@ -33,4 +39,5 @@ with TorchRun(options.workload, options) as run:
     changes = [(weight - before).cpu() for weight, before in zip(training.weights(), first, strict=True)]
     losses, checksums = torch.tensor(run.gather(losses)).mean(0), run.gather([training.checksum()])
     if run.rank == 0:
-        torch.save({"losses": losses, "changes": changes, "checksums": checksums}, options.result)
+        result = {"losses": losses, "changes": changes, "checksums": checksums, "packed": packing.called}
+        torch.save(result, options.result)

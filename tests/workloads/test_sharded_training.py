@@ -71,6 +71,8 @@ def test_ranks_and_micro_steps_train_as_one_rank_does(tmp_path, ranks, micro_ste
         f"{arguments}: losses {alone['losses']} and {shared['losses']}; worst change off by {max(errors):.3f}"
     )
     assert shared["checksums"] == shared["checksums"][:1] * ranks
+    # It replaces a private operator, which a later PyTorch may stop calling.
+    assert shared["packed"] == (ranks > 1 and "tuned" in arguments)
     assert alone["losses"][-1] < alone["losses"][0] - 0.1
     torch.testing.assert_close(shared["losses"], alone["losses"], atol=tolerance / 10, rtol=0)
     assert max(errors) < tolerance

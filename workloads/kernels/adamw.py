@@ -96,12 +96,20 @@ class OnePassAdamW:
         """Moves the gradients so far out of autograd's way, which would sum them in 16 bits."""
         self.in_last_micro_step = last
         for parameter in self.state:
-            if parameter.grad is None:
-                continue
-            if not (has_sum := parameter in self.earlier):
-                self.earlier[parameter] = parameter.new_empty(parameter.shape, dtype=torch.float32)
-            widen(parameter.grad, self.earlier[parameter].view(1, -1), add=has_sum)
-            parameter.grad = None
+            grad, parameter.grad = parameter.grad, None
+            if grad is not None and grad.is_sparse:
+                rows, values = grad._indices()[0], grad._values().float()
+                self.sum_of(parameter).index_put_((rows,), values, accumulate=True)
+            elif grad is not None:
+                if not (has_sum := parameter in self.earlier):
+                    self.earlier[parameter] = torch.empty_like(self.state[parameter].master)
+                widen(grad, self.earlier[parameter].view(1, -1), add=has_sum)
+
+    def sum_of(self, parameter: Tensor) -> Tensor:
+        """For a kernel to add to, in any micro-step but the last."""
+        if parameter not in self.earlier:
+            self.earlier[parameter] = torch.zeros_like(self.state[parameter].master)
+        return self.earlier[parameter]
 
     def step(self) -> None:
         for parameter in self.state:

@@ -15,3 +15,11 @@ def matmul_as(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
     if left.dtype == dtype or not left.is_cuda:
         return torch.mm(left, right).to(dtype)
     return torch.mm(left, right, out_dtype=dtype)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Adds left @ right to `total`, in the precision of that."""
+    if left.dtype == total.dtype or not left.is_cuda:
+        total += torch.mm(left, right)
+    else:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)

@@ -13,8 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernels.adamw import OnePassAdamW
 from kernels.matmul.products import Product, left_and_right, suits, tile_corner, tile_count
-from kernels.precision import matmul_as
+from kernels.precision import add_product, matmul_as
 
 PRODUCT = Product(rows=128, columns=256, depth=64, warps=8, stages=4, resident=1)
 # The longer the product, the less a saved pass makes up for cuBLAS's faster one.
@@ -80,9 +81,13 @@ def _scale_rows_kernel(x, factors, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr
     tl.store(out + row * WIDTH + columns, value, columns < WIDTH)
 
 
-def output_loss(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    """Each token's cross-entropy of x @ weight.T, flat and in fp32. `x` must have fp32's range: bf16, not fp16."""
-    losses: Tensor = _OutputLoss.apply(x.flatten(0, -2).contiguous(), weight, targets.flatten().contiguous())  # type: ignore[no-untyped-call]
+def output_loss(x: Tensor, weight: Tensor, targets: Tensor, optimizer: OnePassAdamW | None = None) -> Tensor:
+    """Each token's cross-entropy of x @ weight.T, flat and in fp32. `x` must have fp32's range: bf16, not fp16.
+
+    Before a step's last micro-step, the weight's gradient goes straight into the `optimizer`'s sum.
+    """
+    x, targets = x.flatten(0, -2).contiguous(), targets.flatten().contiguous()
+    losses: Tensor = _OutputLoss.apply(x, weight, targets, optimizer)  # type: ignore[no-untyped-call]
     return losses
 
 
@@ -122,7 +127,9 @@ def _scale_rows(x: Tensor, factors: Tensor) -> Tensor:
 
 class _OutputLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, optimizer: OnePassAdamW | None
+    ) -> Tensor:
         rounded, origins = _padded(weight, x.dtype), x.new_empty(len(x), dtype=torch.float32)
         _target_logit_kernel[(len(x),)](
             x, rounded, targets, origins, x.shape[1], triton.next_power_of_2(x.shape[1])
@@ -131,7 +138,7 @@ class _OutputLoss(torch.autograd.Function):
         # The target's own entry is 1 but for the rounding of its logit, so it is read, not assumed.
         others = (sums - exponentials.gather(1, targets[:, None])[:, 0]).clamp(min=0)
         exponentials.scatter_(1, targets[:, None], -others[:, None].to(x.dtype))
-        ctx.words, ctx.weight_dtype = len(weight), weight.dtype
+        ctx.weight, ctx.optimizer = weight, optimizer
         ctx.save_for_backward(x, rounded, exponentials, others)
         return others.log1p()
 
@@ -139,5 +146,9 @@ class _OutputLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, rounded, exponentials, others = ctx.saved_tensors
         factors = grad / (1 + others)
-        grad_weight = matmul_as(exponentials.T, _scale_rows(x, factors), ctx.weight_dtype)
-        return _scale_rows(exponentials @ rounded, factors), grad_weight[: ctx.words], None
+        weight, scaled, grad_weight = ctx.weight, _scale_rows(x, factors), None
+        if ctx.optimizer and not ctx.optimizer.in_last_micro_step:
+            add_product(ctx.optimizer.sum_of(weight), exponentials.T[: len(weight)], scaled)
+        else:
+            grad_weight = matmul_as(exponentials.T, scaled, weight.dtype)[: len(weight)]
+        return _scale_rows(exponentials @ rounded, factors), grad_weight, None, None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.pytorch.language_model.layers import LanguageModel
+from kernels.adamw import OnePassAdamW
 from kernels.matmul.fp8 import Scales, to_fp8
 from kernels.matmul.projection import Fp8Projection, Projection
 from kernels.normalization.add_norm import add_norm
@@ -51,12 +52,15 @@ class FusedBlock(nn.Module):
 
 
 class FusedHead(nn.Module):
+    # Set where it holds the head's weights.
+    optimizer: OnePassAdamW | None = None
+
     def __init__(self, head: Any) -> None:
         super().__init__()
         self.head = head
 
     def forward(self, terms: tuple[Tensor, Tensor], targets: Tensor) -> Tensor:
-        return output_loss(add_norm(*terms, self.head.norm)[1], self.head.words, targets)
+        return output_loss(add_norm(*terms, self.head.norm)[1], self.head.words, targets, self.optimizer)
 
 
 class FusedModel(LanguageModel):

@@ -86,6 +86,7 @@ class LanguageTraining(ABC):
             in_fp8 = cast(Any, self.model).weights_in_fp8()
             self.one_pass = OnePassAdamW(own, torch.bfloat16, in_fp8, **settings)
             self.optimizers.append(self.one_pass)
+            self.model.head.optimizer = None if self.sharded else self.one_pass
         elif own:
             # Fused in `reference` too: the default makes a temporary copy as large as the weights.
             self.optimizers.append(torch.optim.AdamW(own, fused=True, **settings))
@@ -103,6 +104,9 @@ class LanguageTraining(ABC):
             is_last = count == len(micro_batches)
             if self.one_pass:
                 self.one_pass.begin_micro_step(last=is_last)
+            if self.one_pass and not self.sharded:
+                # Only the rows of the tokens that were seen are added to the sum.
+                self.model.embedding.sparse = not is_last
             if self.gathers_once:
                 self.model.set_reshard_after_backward(is_last)
             # FSDP hands the model its weights in bf16.
