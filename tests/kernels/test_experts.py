@@ -6,20 +6,16 @@ from torch import nn
 from torch.nn import functional
 
 from harness.pytorch.language_model.layers import attend, rotary_table, rotate
-from kernels.adamw import OnePassAdamW
 from kernels.experts.mlp import experts_mlp
 from kernels.experts.rows import collect, spread
 from kernels.transformer.normed_attention import normed_attention
 
 from .float64 import (
     DEVICE,
-    DTYPE,
-    ON_GPU,
     TOLERANCE,
     activations,
     assert_matches,
-    exactly,
-    relative_error,
+    assert_trains_as_adamw,
     weights,
 )
 
@@ -61,25 +57,13 @@ def test_the_experts_match_float64_however_uneven_their_load():
 @pytest.mark.parametrize("micro_steps", [1, 3])
 def test_the_update_in_the_backward_pass_is_adamws(micro_steps):
     parameters = [nn.Parameter(each) for each in (stack(48, 32), stack(32, 24), weights(sum(COUNTS), 1))]
-    exact = exactly(*parameters)
-    first = [weight.detach().clone() for weight in exact]
-    # With a large epsilon, the update follows the gradient's size and not only its sign.
-    settings = {"lr": 0.01, "betas": (0.9, 0.95), "eps": 3.0, "weight_decay": 0.1}
-    ours, stock = OnePassAdamW(parameters, DTYPE, {}, **settings), torch.optim.AdamW(exact, **settings)
-    for _ in range(2):
-        ours.zero_grad()
-        stock.zero_grad()
-        for count in range(1, micro_steps + 1):
-            rows, upstream = activations(2, sum(COUNTS), 32).detach()
-            ours.begin_micro_step(last=count == micro_steps)
-            experts_mlp(rows, parameters[2][:, 0].float(), ENDS, *parameters[:2], ours).backward(upstream)
-            stock_mlp(rows.double(), exact[2][:, 0], *exact[:2]).backward(upstream.double())
-        ours.step()
-        stock.step()
-    for parameter, weight, before in zip(parameters, exact, first, strict=True):
-        master = ours.state[parameter].master
-        assert relative_error(master - before, weight - before) < (0.02 if ON_GPU else 1e-4)
-        assert torch.equal(parameter, master.to(DTYPE))
+
+    def backward(ours, exact):
+        rows, upstream = activations(2, sum(COUNTS), 32).detach()
+        experts_mlp(rows, parameters[2][:, 0].float(), ENDS, *parameters[:2], ours).backward(upstream)
+        stock_mlp(rows.double(), exact[2][:, 0], *exact[:2]).backward(upstream.double())
+
+    assert_trains_as_adamw(parameters, backward, micro_steps, weight_decay=0.1)
 
 
 def test_normed_attention_matches_float64():

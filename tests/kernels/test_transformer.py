@@ -6,8 +6,6 @@ from torch import nn
 from torch.nn import functional
 
 from harness.pytorch.language_model.layers import rotary_table, rotate
-from harness.pytorch.numerics import relative_error
-from kernels.adamw import OnePassAdamW
 from kernels.matmul.linear import linear
 from kernels.matmul.projection import Projection
 from kernels.normalization import add_norm as add_norm_module
@@ -18,7 +16,14 @@ from kernels.transformer.output_loss import output_loss
 from kernels.transformer.short_attention import short_attention
 from kernels.transformer.swiglu import swiglu
 
-from .float64 import DEVICE, DTYPE, ON_GPU, TOLERANCE, activations, assert_matches, weights
+from .float64 import (
+    DEVICE,
+    TOLERANCE,
+    activations,
+    assert_matches,
+    assert_trains_as_adamw,
+    weights,
+)
 
 
 @pytest.fixture(params=["hopper", "other"])
@@ -136,26 +141,15 @@ def test_output_loss_matches_float64(tokens, words):
 
 def test_the_vocabularys_matrices_sum_their_gradients_over_micro_steps():
     parameters = [nn.Parameter(each.detach()) for each in (weights(40, 72), layer(301, 72))]
-    exact = [each.detach().double().requires_grad_() for each in parameters]
-    first = [each.detach().clone() for each in exact]
-    # With a large epsilon, the update follows the gradient's size and not only its sign.
-    settings = {"lr": 0.01, "betas": (0.9, 0.95), "eps": 3.0, "weight_decay": 0}
-    ours, stock = OnePassAdamW(parameters, DTYPE, {}, **settings), torch.optim.AdamW(exact, **settings)
-    for _ in range(2):
-        ours.zero_grad()
-        stock.zero_grad()
-        for last in (False, False, True):
-            # Some tokens come twice, and some never.
-            tokens, targets = (torch.randint(words, (48,), device=DEVICE) for words in (40, 301))
-            ours.begin_micro_step(last=last)
-            x = functional.embedding(tokens, parameters[0], sparse=not last)
-            output_loss(x, parameters[1], targets, ours).sum().backward()
-            functional.cross_entropy(exact[0][tokens] @ exact[1].T, targets, reduction="sum").backward()
-        ours.step()
-        stock.step()
-    for parameter, weight, before in zip(parameters, exact, first, strict=True):
-        change = ours.state[parameter].master - before
-        assert relative_error(change, weight - before) < (0.02 if ON_GPU else 1e-4)
+
+    def backward(ours, exact):
+        # Some tokens come twice, and some never.
+        tokens, targets = (torch.randint(words, (48,), device=DEVICE) for words in (40, 301))
+        x = functional.embedding(tokens, parameters[0], sparse=not ours.in_last_micro_step)
+        output_loss(x, parameters[1], targets, ours).sum().backward()
+        functional.cross_entropy(exact[0][tokens] @ exact[1].T, targets, reduction="sum").backward()
+
+    assert_trains_as_adamw(parameters, backward, micro_steps=3, weight_decay=0)
 
 
 @pytest.mark.usefixtures("card")
