@@ -56,9 +56,7 @@ class SimulatedNode:
         return min((fault.size for fault in self.active(part) if fault.kind.reduces == rate), default=1)
 
     def does(self, behaviour: str, part: int | str | None = None) -> bool:
-        if not any(behaviour in fault.kind.does for fault in self.faults):
-            return False
-        return any(behaviour in fault.kind.does for fault in self.active(part))
+        return any(behaviour in fault.kind.does and fault in self.active(part) for fault in self.faults)
 
     def changed(self, table: str, reading: Values, part: int | str | None = None) -> Values:
         for fault in self.faults and self.active(part):
