@@ -14,9 +14,6 @@ from harness.pytorch.language_model.training import LanguageTraining
 from llama.model import without_weights
 from llama.sizes import SIZES, Size, size_for
 
-# Rises when the speed of `tuned` on several GPUs changes, so that no older result is taken as a baseline.
-SHARDED_REVISION = 3
-
 
 class LlamaTraining(LanguageTraining):
     # Low enough that a soak on random tokens keeps its activations random: their values change a GPU's speed.
@@ -32,10 +29,10 @@ class LlamaTraining(LanguageTraining):
 
         return fuse(model, fp8=self.fp8)
 
-    def build(self, tokens: int, learning_rate: float | None = None) -> None:
-        super().build(tokens, learning_rate)
-        if self.fused and self.sharded:
-            self.run.configure(kernels_revision=SHARDED_REVISION)
+    def revision(self, micro_steps: int) -> int | None:
+        if self.sharded:
+            return 3
+        return 2 if micro_steps > 1 else None
 
 
 def main() -> None:

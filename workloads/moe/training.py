@@ -14,8 +14,6 @@ from moe.dispatch import experts_by_rank
 from moe.model import mixtures, without_weights
 from moe.sizes import Size
 
-# Rises when the speed of `tuned` changes, so that no older result is taken as a baseline.
-FUSED_REVISION = 2
 STACKS = ("experts_in", "experts_out")
 
 
@@ -45,8 +43,10 @@ class MoeTraining(LanguageTraining):
     def fuse(self, model: LanguageModel) -> LanguageModel:
         from moe.fused import fuse  # needs Triton
 
-        self.run.configure(kernels_revision=FUSED_REVISION)
         return fuse(model, fp8=self.fp8)
+
+    def revision(self, micro_steps: int) -> int:
+        return 3 if micro_steps > 1 and not self.sharded else 2
 
     def build(self, tokens: int, learning_rate: float | None = None) -> None:
         super().build(tokens, learning_rate)

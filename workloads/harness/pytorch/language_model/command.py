@@ -90,6 +90,8 @@ def train(
             training.solo_step(tokens)
 
     training = kind(run, size, length, fp8=fp8)
+    if training.fused and (revision := training.revision(micro_steps)):
+        run.configure(kernels_revision=revision)
     if training.tuned:
         training.check(torch.randint(size.words, (batch_size, length + 1), device=run.device))
     with run.busy("building the model"):

@@ -44,6 +44,10 @@ class LanguageTraining(ABC):
     def fuse(self, model: LanguageModel) -> LanguageModel:
         """On our kernels."""
 
+    @abstractmethod
+    def revision(self, micro_steps: int) -> int | None:
+        """Rises when our kernels' speed at such work changes, so that no older result is taken as a baseline."""
+
     def check(self, tokens: Tensor) -> None:
         model = self._checked_model(tokens)
         bound: dict[str, Any] = (
